@@ -125,7 +125,8 @@ class ReplicaClient:
             self.actor = self._pid = None
 
     def drop_if_late(self, now: float) -> None:
-        if self.actor and self._follower and now - self._heard_at > LATE_SECONDS:
+        late = now - self._heard_at > LATE_SECONDS * self.health.slowness
+        if late and self.actor and self._follower:
             self._follower.cancel()
             self._lose(self._silence())
 
