@@ -27,7 +27,7 @@ from agents.replica.actor import Replica
 CHECK_SECONDS = 2
 HUNG_SECONDS = 20
 START_SECONDS = 120  # for the actor's process; its engine may load for much longer
-FLUSH_SECONDS = 30  # for its prompt cache to reach the disk before an unload
+FLUSH_SECONDS = 30  # for its prompt cache to be saved before an unload
 STEADY_SECONDS = 60  # after this long a failure counts as the first again
 _CRASH = re.compile(rb"\*\*\* SIG(?:SEGV|ABRT|BUS|ILL|FPE) received|Fatal Python error")
 _ACTOR = ray.remote(Replica)

@@ -18,6 +18,7 @@ from agents.protocol.errors import BnlnError
 PIECE_BYTES = 4 << 20
 PIECES_AT_ONCE = 3
 SILENT_SECONDS = 8
+REPLY_SECONDS = 1  # for a receiver to answer an offer, or to collect the last pieces
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,28 @@ class Offer:
 class Sender:
     def __init__(self, cache: PromptCache) -> None:
         self._cache = cache
+        self._needed_until = 0.0
 
     async def offer(self, state_format: str, tokens: Tokens | None) -> Offer | None:
         cache = self._cache
-        if state_format != cache.state_format or not (entry := await cache.export(tokens)):
+        if state_format != cache.state_format:
             return None
-        entry.checksum = entry.checksum or await to_thread(checksum_of, entry.path)
-        return Offer(entry.key, entry.tokens, entry.chat, entry.size, entry.checksum)
+        self._needed_until = time.monotonic() + SILENT_SECONDS
+        if entry := await cache.export(tokens):
+            entry.checksum = entry.checksum or await to_thread(checksum_of, entry.path)
+        self._needed_until = time.monotonic() + REPLY_SECONDS
+        return entry and Offer(entry.key, entry.tokens, entry.chat, entry.size, entry.checksum)
 
-    async def piece(self, key: str, start: int) -> bytes:
+    async def piece(self, key: str, start: int, last: bool) -> bytes:
         """Empty if the entry has gone."""
+        self._needed_until = time.monotonic() + (REPLY_SECONDS if last else SILENT_SECONDS)
         found = [entry for entry in await self._cache.entries() if entry.key == key]
         return await to_thread(_read, found[0], start) if found else b""
+
+    async def finish(self) -> None:
+        """Wait while another host is copying an entry."""
+        while time.monotonic() < self._needed_until:
+            await asyncio.sleep(0.1)
 
 
 class Receiver:
@@ -51,6 +62,7 @@ class Receiver:
         self._cache = cache
         self._speed = 5e7  # bytes a second; a guess, until it has been measured
         self._one_at_a_time = asyncio.Lock()
+        self._arriving: Offer | None = None
         self._mirroring: dict[str, asyncio.Task[None]] = {}  # by the source's name
 
     def mirror(self, name: str, source: Any) -> None:
@@ -58,14 +70,24 @@ class Receiver:
 
         async def later() -> None:
             await asyncio.sleep(tiers.SOON_SECONDS)
-            await asyncio.shield(self.fetch(source, None))
+            await asyncio.shield(self._fetch(source, None))
             self._cache.write_soon()
 
         if name in self._mirroring:
             self._mirroring[name].cancel()
         self._mirroring[name] = asyncio.create_task(later())
 
-    async def fetch(self, source: Any, tokens: Tokens | None) -> None:
+    async def gather(self, source: Any, tokens: Tokens) -> None:
+        """Before a request: get its prompt from `source`, or wait for a copy that is on its way."""
+        if source:
+            await self._fetch(source, tokens)
+        elif offer := self._arriving:
+            gain = shared(offer.tokens, tokens) - await self._cache.held(tokens)
+            if self._may_gain(gain, offer.size):
+                async with self._one_at_a_time:
+                    pass
+
+    async def _fetch(self, source: Any, tokens: Tokens | None) -> None:
         """Get what another replica has of a prompt, if that is quicker than reading it."""
         cache = self._cache
         if tokens is not None and not self._may_gain(length(tokens) - await cache.held(tokens)):
@@ -81,7 +103,11 @@ class Receiver:
             gain = shared(offer.tokens, wanted) - await cache.held(wanted)
             worthwhile = tokens or gain > tiers.GROWTH * length(wanted)
             if worthwhile and self._may_gain(gain, offer.size):
-                await cache.add(offer.chat, offer.size, partial(self._download, source, offer))
+                self._arriving = offer
+                try:
+                    await cache.add(offer.chat, offer.size, partial(self._download, source, offer))
+                finally:
+                    self._arriving = None
 
     def _may_gain(self, tokens: int, size: int = 0) -> bool:
         slow_to_read = self._cache.seconds_to_read(tokens) > size / self._speed
@@ -92,7 +118,8 @@ class Receiver:
         with path.open("wb") as file:
             for first in range(0, len(starts), PIECES_AT_ONCE):
                 batch = starts[first : first + PIECES_AT_ONCE]
-                calls = (_call(source.read_cache, offer.key, start) for start in batch)
+                last = batch[-1] == starts[-1]
+                calls = (_call(source.read_cache, offer.key, start, last) for start in batch)
                 await to_thread(file.writelines, await asyncio.gather(*calls))
         if (
             path.stat().st_size != offer.size

@@ -107,16 +107,18 @@ class Replica:
         return self._health
 
     async def flush(self) -> None:
+        """Before an unload, its prompts reach the disk, and any host that is copying one."""
         if self._caching:
             await self._caching.cache.flush()
+            await self._caching.sender.finish()
 
     # For this model's replicas on other hosts.
 
     async def offer_cache(self, state_format: str, tokens: Tokens | None) -> Offer | None:
         return await self._caching.sender.offer(state_format, tokens) if self._caching else None
 
-    async def read_cache(self, key: str, start: int) -> bytes:
-        return await self._caching.sender.piece(key, start) if self._caching else b""
+    async def read_cache(self, key: str, start: int, last: bool) -> bytes:
+        return await self._caching.sender.piece(key, start, last) if self._caching else b""
 
     # For gateways.
 
@@ -345,8 +347,8 @@ class Replica:
         try:
             if isinstance(work, Prompt):
                 await self._prefiller.yield_to(work.request)
-                if source and self._caching and work.request.cache_prompt:
-                    await self._caching.receiver.fetch(source, packed(work.ids))
+                if self._caching and work.request.cache_prompt:
+                    await self._caching.receiver.gather(source, packed(work.ids))
                 async with self._slots:
                     last = await self._engine.chat(work, emit)
                 if work.carried < MEASURED_TOKENS:  # more would distort the reading speed

@@ -2,12 +2,17 @@
 
 import asyncio
 import random
+import signal
 import stat
+import subprocess
+import sys
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace as Namespace
 
 import pytest
 
-from agents.prompt_cache import disk, entries
+from agents.prompt_cache import disk, entries, transfer
 from agents.protocol.specs import CacheSpec
 from agents.replica import caching
 from tests.harness import Harness
@@ -132,6 +137,34 @@ def test_a_save_that_the_disk_cuts_off_loses_only_that_entry(replica, tmp_path, 
         assert cached(harness, text(1)) > 200
 
 
+KILLED_IN_A_SAVE = """
+import os, signal, sys
+from pathlib import Path
+from agents import files
+from agents.prompt_cache.disk import DiskCache
+from agents.protocol.specs import CacheSpec
+source, folder, state_format, commits = sys.argv[1:]
+steps = [files.commit] * int(commits) + [lambda *_: os.kill(os.getpid(), signal.SIGKILL)]
+files.commit = lambda *paths: steps.pop(0)(*paths)
+def cache(folder):
+    return DiskCache(CacheSpec(folder=Path(folder), bytes_per_token=1, disk=10**8), state_format)
+cache(folder).copy_in(cache(source).entries()[0])
+"""
+
+
+def test_a_kill_at_each_step_of_a_save_loses_only_that_entry(replica, tmp_path):
+    for seed, host in enumerate("ab"):
+        with replica(host) as harness:
+            cached(harness, text(seed))
+            harness.flush()
+    for commits in "01":
+        arguments = (tmp_path / "b", tmp_path / "a", harness.caching.cache.state_format, commits)
+        saving = subprocess.run([sys.executable, "-c", KILLED_IN_A_SAVE, *arguments], check=False)
+        assert saving.returncode == -signal.SIGKILL
+    with replica(ram=0) as harness:
+        assert [cached(harness, text(seed)) > 200 for seed in (1, 0)] == [False, True]
+
+
 def test_two_chats_take_turns_in_the_ram_for_one(replica):
     with replica(ram=7 * MB, writes=0) as harness:
         assert [cached(harness, text(seed)) > 200 for seed in (1, 2, 1, 2)] == [False] * 2 + [
@@ -159,6 +192,46 @@ def test_an_export_beside_a_save_has_the_long_chat_and_not_the_side_request(repl
         cached(harness, text(2, 300))
         cached(harness, "Write a title.")
         assert entries.length(harness.run(both(harness.caching.cache)).tokens) > 300
+
+
+def test_an_unload_and_a_request_wait_for_a_copy_that_is_on_its_way(replica, monkeypatch):
+    monkeypatch.setattr(transfer, "PIECE_BYTES", MB // 2)
+    with replica("desktop") as desktop, replica("pi") as pi:
+        cached(desktop, text(1))
+        desktop.flush()
+        sender, receiver = desktop.caching.sender, pi.caching.receiver
+        begun, unloaded = asyncio.Event(), asyncio.Event()
+
+        async def over_a_slow_link(method, *arguments):
+            answer = await method(*arguments)
+            await asyncio.sleep(0.3)
+            return b"" if unloaded.is_set() else answer
+
+        async def piece(*arguments):
+            begun.set()
+            return await sender.piece(*arguments)
+
+        async def mirror():
+            methods = {"offer_cache": sender.offer, "read_cache": piece}
+            calls = {n: Namespace(remote=partial(over_a_slow_link, m)) for n, m in methods.items()}
+            receiver.mirror("desktop", Namespace(**calls))
+            await begun.wait()
+
+        async def unload():
+            await sender.finish()
+            unloaded.set()
+
+        async def request():
+            tokens = (await desktop.caching.cache.entries())[0].tokens
+            unloading = asyncio.create_task(unload())
+            await receiver.gather(None, tokens)
+            held = await pi.caching.cache.held(tokens)
+            await unloading
+            return held
+
+        pi.run(mirror())
+        assert pi.run(request()) > 200
+        assert cached(pi, text(1)) > 200
 
 
 def test_a_deleted_chat_leaves_every_tier(replica, tmp_path):
