@@ -38,20 +38,15 @@ def text_of(lines):
     return "".join(json.loads(line)["choices"][0]["text"] for line in lines)
 
 
-def stored_secrets(world):
-    stored = json.loads(world.desktop.run("cat ~/.config/bnln/secrets.json").stdout)
-    return stored["api_key"], stored["ray_token"], stored["authority"]
-
-
 def test_the_head_moves_with_its_secrets_and_transcripts(world):
     assert world.converse() == BOTH
     history = world.control("bnln history --json").stdout
-    secrets = stored_secrets(world)
+    secrets = world.secrets()
     world.desktop.run("rm ~/.config/bnln/secrets.json")
     world.write_inventory(FALLING_BACK)
     assert "without --host" in world.refused("fab provision --host pi")
     assert "changed transcripts" in world.provision(FALLING_BACK)
-    assert stored_secrets(world) == secrets
+    assert world.secrets() == secrets
     assert world.control("bnln history --json").stdout == history
     assert world.converse() == BOTH
     assert "changed" not in world.control("fab provision").stdout

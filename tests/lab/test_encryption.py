@@ -64,11 +64,6 @@ def capturing(world):
         yield path
 
 
-def secrets_of(world):
-    stored = json.loads(world.desktop.run("cat ~/.config/bnln/secrets.json").stdout)
-    return stored["api_key"], stored["ray_token"]
-
-
 def test_nothing_travels_in_the_clear(world):
     world.provision(CLOSED)
     # The hosts convert a tagged source with their own builds, and `fab` compiles none for it.
@@ -92,17 +87,17 @@ def test_nothing_travels_in_the_clear(world):
     seen = capture.read_bytes()
     words = {word for reply in replies for word in re.findall(r"[a-z]{7,}", reply)}
     assert words
-    for text in (*secrets_of(world), "Zanzibar", *words):
+    for text in (*world.secrets(), "Zanzibar", *words):
         assert text.encode() not in seen
 
 
 def test_after_a_rotation_only_the_new_secrets_work(world):
     world.provision(INVENTORY)
-    old = secrets_of(world)
+    old = world.secrets()
     world.desktop.run("mkdir -p ~/before; cp ~/.config/bnln/client.json ~/before")
     ran = world.control_at_terminal("fab rotate")
     assert ran.returncode == 0, ran.stdout
-    assert not set(old) & set(secrets_of(world))
+    assert not set(old) & set(world.secrets())
     assert "CERTIFICATE_VERIFY_FAILED" in world.refused("env BNLN_HOME=/root/before bnln status")
     assert "key is missing or wrong" in world.refused(
         f"env BNLN_URL=http://127.0.0.1:8800 BNLN_API_KEY={old[0]} bnln status"

@@ -223,6 +223,10 @@ class World:
         assert "Traceback" not in ran.stdout
         return ran.stdout
 
+    def secrets(self):
+        stored = json.loads(self.desktop.run("cat ~/.config/bnln/secrets.json").stdout)
+        return stored["api_key"], stored["ray_token"], stored["authority"]
+
     def invocations(self):
         """Changes for a unit whenever it restarts."""
         shown = "".join(
