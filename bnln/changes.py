@@ -132,8 +132,9 @@ def add(
 
 def remove(target: Target, name: str, restart: bool) -> None:
     place = Editable.find(target)
-    text = editing.without_model(place.text, place.path, name)
     models = reader.parse(place.text, place.path).models
+    name = next((own for own, model in models.items() if name in model.aliases), name)
+    text = editing.without_model(place.text, place.path, name)
     if users := [n for n, m in models.items() if m.fallback in (name, *models[name].aliases)]:
         raise BnlnError(f"{name} is the `fallback` of {users[0]}. Change that key first.")
     place.commit(text, models[name].hosts, restart=restart)

@@ -90,10 +90,10 @@ def repl(
     options: dict[str, object],
 ) -> None:
     """`images` go with the first question."""
-    note(f"Chatting with {model}. Ctrl-C stops an answer, Ctrl-D leaves.")
+    note(f"Chatting with {model}. Ctrl-C stops an answer, Ctrl-D or /bye leaves.")
     history: list[Message] = []
     vision = sees_images(client, model)
-    while (words := screen.ask("> ")) is not None:
+    while (words := screen.ask("> ")) not in (None, "/bye"):
         while words:
             try:
                 text, named = take_images(words) if vision else (words, [])

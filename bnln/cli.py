@@ -1,13 +1,24 @@
 """The `bnln` command."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
+from typer.core import TyperGroup
 
 from agents.terminal import explained
 from bnln.commands import bench, hosts, managing, models, serving, talking
 
+# For hands that are used to Ollama.
+_ALIASES = {"run": "chat", "ps": "status", "list": "models"}
+
+
+class _Commands(TyperGroup):
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        return super().get_command(ctx, _ALIASES.get(cmd_name, cmd_name))
+
+
 app = Typer(
+    cls=_Commands,
     help="Turn the computers that you own into one private LLM cluster.",
     no_args_is_help=True,
     add_completion=False,

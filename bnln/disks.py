@@ -19,6 +19,7 @@ from provision.disk import Disk, Removed, StoredModel
 from provision.fleet import Fleet
 from provision.inventory import reader
 from provision.inventory.schema import Inventory
+from provision.local_store import local_store
 from provision.steps import on_host
 
 HERE = "(here)"
@@ -58,13 +59,13 @@ def _each(
 
 def _own_disk(target: Target, settings: Settings) -> Disk:
     used = disk.used_by_specs(entry.folder for entry in registry.running(settings))
-    gpu = bool(machine.gpu())
+    gpu, store = bool(machine.gpu()), local_store(settings)
     for inventory in _inventories(target, settings):
         for name, model in inventory.models.items():
             for one in filter(None, (model, model.draft_model)):
                 with suppress(BnlnError):  # its source is gone, or is on a host
-                    key = one.wanted(one.engine_on(gpu=gpu)).key
-                    used.setdefault(settings.models / key, []).append(name)
+                    folder = store.folder(one.wanted(one.engine_on(gpu=gpu)))
+                    used.setdefault(folder, []).append(name)
     programs: dict[Path, environments.Environment] = {
         settings.cache / "vllm": environments.VLLM,
         settings.cache / "converter": environments.CONVERTER,

@@ -47,6 +47,6 @@ def find(source: Ollama) -> dict[str, Path]:
             return blobs(manifest, manifest.read_text(errors="replace"))
     raise BnlnError(
         f"Ollama has no {source.name}:{source.tag} that this user can read. Run `ollama pull "
-        f"{source.name}:{source.tag}`, or set OLLAMA_MODELS to its folder. A model on the hub is "
-        "written OWNER/REPOSITORY."
+        f"{source.name}:{source.tag}`, set OLLAMA_MODELS to its folder, or if the inventory names "
+        "it, take it out with `bnln rm`. A model on the hub is written OWNER/REPOSITORY."
     )

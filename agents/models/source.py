@@ -89,7 +89,7 @@ def _hub(path: str, text: str) -> Hub:
         raise BnlnError(
             f"{text!r} is not a model source. Give a hub repository (owner/name, or "
             "owner/name:Q4_K_M), a file in one (owner/name/file.gguf), a URL, a path that exists, "
-            "or a model of Ollama's (ollama:qwen3:8b)."
+            "or a model that Ollama has, with its tag (qwen3:8b, llama3.2:latest)."
         )
     if len(rest) > 1 and rest[0] in ("blob", "resolve", "tree"):
         revision, rest = rest[1], rest[2:]

@@ -15,7 +15,7 @@ from agents.models.gguf_files import GGUF
 from agents.models.manifest import MANIFEST, Manifest, StoredFile
 from agents.models.quantization import for_conversion, require_convertible, weight_bytes
 from agents.models.shape import REVISION, Shape
-from agents.models.source import Hub, Url
+from agents.models.source import Hub, Ollama, Url
 from agents.models.wanted import Wanted
 from agents.progress import Progress, silent
 from agents.protocol.errors import BnlnError
@@ -39,9 +39,21 @@ class Store:
     progress: Progress = silent
     converter: Callable[[], Path] | None = None  # the environment for llama.cpp's; no host has one
 
+    def folder(self, wanted: Wanted) -> Path:
+        """A link to Ollama's file stays good for a process that cannot find Ollama's folder."""
+        try:
+            return self.root / wanted.key
+        except BnlnError:
+            links = self.root.glob(f"*/{GGUF}") if isinstance(wanted.source, Ollama) else ()
+            for link in sorted(filter(Path.exists, links), key=lambda link: -link.stat().st_mtime):
+                with suppress(BnlnError, OSError):
+                    if Manifest.read(link.with_name(MANIFEST)).source == str(wanted.source):
+                        return link.parent
+            raise
+
     def find(self, wanted: Wanted) -> Stored | None:
         """Never touches the network."""
-        folder = self.root / wanted.key
+        folder = self.folder(wanted)
         if not (folder / MANIFEST).exists():
             return None
         manifest = Manifest.read(folder / MANIFEST)
@@ -61,10 +73,10 @@ class Store:
         """Fetch and convert whatever is missing. `verify` also re-reads what is stored."""
         if not verify and (stored := self.find(wanted)):
             return stored
-        folder = self.root / wanted.key
+        folder = self.folder(wanted)
         self.root.mkdir(parents=True, exist_ok=True)
         self.progress(f"Looking for {wanted.source}", 0, 0)
-        with FileLock(self.root / f".{wanted.key}.lock"):
+        with FileLock(self.root / f".{folder.name}.lock"):
             if stored := self.find(wanted):
                 listed = stored.manifest.files.items()
                 if not verify or all(files.sha256(folder / n) == f.sha256 for n, f in listed):
@@ -94,7 +106,7 @@ class Store:
 
     def download(self, wanted: Wanted) -> None:
         """As much of `get` as needs no llama.cpp."""
-        if wanted.local_files() or self.find(wanted):
+        if self.find(wanted) or wanted.local_files():
             return
         if wanted.safetensors or _is_gguf(remotes := self._locate(wanted)):
             self.get(wanted)

@@ -43,7 +43,9 @@ class Sender:
         if entry := await cache.export(tokens):
             entry.checksum = entry.checksum or await to_thread(checksum_of, entry.path)
         self._needed_until = time.monotonic() + REPLY_SECONDS
-        return entry and Offer(entry.key, entry.tokens, entry.chat, entry.size, entry.checksum)
+        if not entry:
+            return None
+        return Offer(entry.key, entry.tokens, entry.chat, entry.size, entry.checksum)
 
     async def piece(self, key: str, start: int, last: bool) -> bytes:
         """Empty if the entry has gone."""

@@ -65,7 +65,7 @@ def unload(model: Name, host: Host = None, local: Local = False) -> None:
         client.unload(model, host)
         own = (r for r in client.status(memory=False).replicas if model in (r.model, *r.aliases))
         busy = any(replica.active and host in (None, replica.host) for replica in own)
-    note(f"{model} unloads when its requests end." if busy else f"{model} is not loaded.")
+    note(f"{model} unloads when its requests end." if busy else f"{model} is unloaded.")
 
 
 @app.command()

@@ -11,13 +11,19 @@ app = Typer()
 
 
 @app.command()
-def check(inventory: InventoryFile = None, json: Json = False) -> None:
+def check(inventory: InventoryFile = None, local: Local = False, json: Json = False) -> None:
     """Check the inventory and print it resolved, without touching the network."""
     from agents.settings import load_settings
+    from bnln.local import inventories
     from bnln.views import reports
-    from provision.inventory import reader as inventory_reader
+    from provision.inventory import reader
 
-    reports.inventory(inventory_reader.find(inventory, load_settings()), as_json=json)
+    settings = load_settings()
+    if local:
+        chosen = inventories.load(Target(local, inventory), settings)
+    else:
+        chosen = reader.find(inventory, settings)
+    reports.inventory(chosen, as_json=json)
 
 
 @app.command()

@@ -32,7 +32,8 @@ def show_for(name: str, cluster: Cluster, model: str | None) -> None:
     if name in _AGENTS and 0 < chosen.context < _AGENTS[name]:
         note(
             f"{name} needs a context of about {_AGENTS[name]:,} tokens, and {chosen.model} has "
-            f"{chosen.context:,}. Raise its `context` in the inventory."
+            f"{chosen.context:,}. Raise its `context` in the inventory, or if it was trained for "
+            "no more, choose another model."
         )
     environment = Environment(undefined=StrictUndefined, trim_blocks=True)
     # A JSON string is a TOML string and a YAML string too.

@@ -329,7 +329,7 @@ def _engine(
     used = templates.choose(template, model.chat_format, shape.template)
     if reason := selection.why_server(shape, used):
         return "llama-server", reason
-    return by_keys, "it needs nothing that only a server has"
+    return by_keys, "that is the lighter engine, and has all that this model needs"
 
 
 def _need(

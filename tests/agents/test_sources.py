@@ -168,6 +168,22 @@ def test_ollamas_model_is_used_where_it_lies(model_file, user):
     inventory = user.inventory({"m": {"source": "ollama:qwen3:8b", "context": 256}})
     assert "Paris" in user.run("chat", "m", *FRANCE, "--inventory", inventory).stdout
     assert "ollama pull qwen3:4b" in user.run("pull", "qwen3:4b", status=1).stderr
+    del user.environment["OLLAMA_MODELS"]  # as in another terminal
+    assert Path(user.run("pull", "qwen3:8b").stdout.strip()).resolve() == blob
+    pruned = user.run("prune", "--unused", "--dry-run", "--inventory", inventory).stdout
+    assert "qwen3" not in pruned
+    blob.unlink()
+    assert "`bnln rm`" in user.run("pull", "qwen3:8b", status=1).stderr
+
+
+def test_ollamas_names_for_a_model_and_for_commands(model_file, user):
+    shapes.ollama_folder(user.home / "ollama", model_file)
+    user.environment["OLLAMA_MODELS"] = str(user.home / "ollama")
+    user.environment["BNLN_MODEL_DIR"] = str(user.home / "models")
+    user.run("add", "qwen3:8b")
+    assert user.json("check", "--local")["models"]["qwen3-8b"]["aliases"] == ["qwen3:8b"]
+    assert [model["used_by"] for model in user.json("list")] == [["qwen3-8b"]]
+    assert "Removed qwen3-8b" in user.run("rm", "qwen3:8b").stderr
 
 
 def test_a_manifest_of_the_first_release_learns_what_its_shape_lacked(store, model_file, tmp_path):
