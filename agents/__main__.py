@@ -2,14 +2,26 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from agents.host import ray_environment, systemd
 from agents.protocol.errors import BnlnError
 from agents.protocol.specs import ConfigFolder, ModelSpec, NodeSpec, PartSpec, state_file
 from agents.protocol.status import LOADING
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Modules live for ever, so the garbage collector need not look at them, now or later."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def _run(role: str, model: str, config: ConfigFolder) -> None:
@@ -20,19 +32,23 @@ def _run(role: str, model: str, config: ConfigFolder) -> None:
     # Not asyncio.run: after a failure it would wait for threads that wait for a lost Ray.
     loop = asyncio.new_event_loop()
     if role == "node":
-        from agents.host import node_agent
+        with _importing():
+            from agents.host import node_agent
 
         node_agent.run(config, node, unit)
     elif role == "model":
-        from agents.host.model_agent import ModelAgent
+        with _importing():
+            from agents.host.model_agent import ModelAgent
 
         loop.run_until_complete(ModelAgent(ModelSpec.read(config.model(model)), node, unit).run())
     elif role == "part":
-        from agents.host.part_agent import PartAgent
+        with _importing():
+            from agents.host.part_agent import PartAgent
 
         loop.run_until_complete(PartAgent(PartSpec.read(config.part(model)), unit).run())
     else:
-        from agents.gateway import app
+        with _importing():
+            from agents.gateway import app
 
         loop.run_until_complete(app.run(config, node, unit))
 

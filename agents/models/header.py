@@ -109,9 +109,13 @@ def read(stream: IO[bytes], name: str) -> Header:
 
 
 def read_file(path: Path) -> Header:
-    """Read the header of a file, and make sure that the rest is there."""
     with path.open("rb") as file:
-        header = read(file, str(path))
+        return read(file, str(path))
+
+
+def read_checked(path: Path) -> Header:
+    """Also make sure that the rest of the file is there, which engines do for themselves."""
+    header = read_file(path)
     if (actual := path.stat().st_size) < (expected := header.file_size()):
         raise BnlnError(f"{path} is truncated: it has {actual:,} of {expected:,} bytes. {_AGAIN}")
     return header

@@ -65,7 +65,7 @@ class Shape(KvCache):
 
     @classmethod
     def of_files(cls, files: Mapping[str, Path], name: str) -> Self:
-        return cls.of_gguf({key: header.read_file(file) for key, file in files.items()}, name)
+        return cls.of_gguf({key: header.read_checked(file) for key, file in files.items()}, name)
 
     @classmethod
     def of_gguf(cls, headers: Mapping[str, Header], name: str) -> Self:
