@@ -1,24 +1,15 @@
-"""The lab with the Pi as head: memory, a sleeping desktop, taking turns, and a moved chat."""
+"""The lab with the Pi as head: memory, a sleeping desktop, and models that take turns."""
 
 import json
 import time
 
-from agents.models.source import Hub
-from agents.models.wanted import Wanted
 from agents.settings import load_settings
 from provision.local_store import local_store
 from tests.benchmarks.common import megabytes, show
 from tests.lab import always_on
 from tests.lab.always_on import answer, desktop_state, result
 from tests.lab.world import lab
-from tests.support import LARGER, eventually
-
-MOVING = f"""[models.larger]
-source = "{LARGER}"
-host_path = "/srv/larger.gguf"
-hosts = ["desktop", "pi"]
-context = 2304
-"""
+from tests.support import eventually
 
 
 def since(began):
@@ -58,9 +49,3 @@ with lab(local_store(load_settings(), server=True).build()) as world:
     show("200 mixed requests", {"s": since(began), "failures": failures})
     show("state and restarts", {r["model"]: (r["state"], r["restarts"]) for r in replicas})
     show("out-of-memory kills", world.desktop.out_of_memory_kills())
-
-    larger = local_store(load_settings()).get(Wanted(Hub(LARGER))).path
-    for host in (world.desktop, world.pi):
-        world.sh(f"install -m 644 {larger} {host.folder}/root/srv/larger.gguf")
-    world.provision(always_on.FALLING_BACK.partition("[models.")[0] + MOVING)
-    show("a chat that moves", world.control("bnln bench cache --rounds 1 --json").stdout)

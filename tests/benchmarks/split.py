@@ -78,13 +78,13 @@ def scale(world, title):
         show(title, row)
 
 
-def with_delay(world, work):
-    """1 ms more for each round trip, on the tunnel's three ports."""
+def with_delay(world, work, seconds=0.001):
+    """This much more for each round trip, on the tunnel's three ports."""
     ports = [f"{port + 2000}:{port}" for port in (7100, 7101, 7102)]
     relay = [*world.enter, "ip", "netns", "exec", "pi", sys.executable, str(HERE / "delay.py")]
     rules = "".join(f"add rule ip slow in tcp dport {p[5:]} redirect to :{p[:4]}; " for p in ports)
     chain = "add table ip slow; add chain ip slow in { type nat hook prerouting priority -100; }"
-    with machine.tethered([*relay, "0.0005", *ports]):
+    with machine.tethered([*relay, str(seconds / 2), *ports]):
         world.sh(f"ip netns exec pi nft '{chain}; {rules}'")
         work()
         world.sh("ip netns exec pi nft delete table ip slow")
