@@ -28,7 +28,7 @@ def test_an_upgrade_loses_nothing(world, llama):
         world.sh(
             f"mkdir -p {builds}; " + "; ".join(f"cp -aT {llama} {builds}/{name}" for name in names)
         )
-    world.desktop.run("rm -rf ~/.config/bnln /var/lib/bnln/transcripts.db*")
+    world.desktop.run("rm -rf ~/.config/bnln /var/lib/bnln/transcripts.db{,-wal,-shm}")
     world.check_out(old)
     world.provision(INVENTORY)
     assert world.converse() == BOTH
