@@ -1,4 +1,4 @@
-"""Each of these takes 10 to 60 minutes, in a lab of its own. `-s` shows every step's time."""
+"""Each of these takes 10 to 90 minutes, in a lab of its own. `-s` shows every step's time."""
 
 import json
 import re
