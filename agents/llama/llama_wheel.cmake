@@ -37,8 +37,10 @@ function(bnln_build_glue_cheaply)
         <sstream> <string> <unordered_map> <unordered_set> <vector>)
     bnln_optimize_only(llama "llama-(batch|context|grammar|kv-cache|sampler|vocab)|unicode" -O2
         ${standard})
-    bnln_optimize_only(llama-common "sampling|json|(chat-)?peg-parser|ngram-m.*|trie|unicode" -O1
-        ${standard})
+    # common, server-context and server-slot-sched hold copies of the KV cache in vectors. If one
+    # of them is not optimized, making or freeing a copy costs several calls for each byte.
+    bnln_optimize_only(llama-common
+        "common|sampling|json|(chat-)?peg-parser|ngram-m.*|trie|unicode" -O1 ${standard})
     # A chat parser is small beside the headers that it needs, so they compile as one file.
     get_target_property(folder llama-common SOURCE_DIR)
     file(GLOB parsers ${folder}/parsers/*.cpp ${folder}/chat-auto-parser-*.cpp)
@@ -46,7 +48,7 @@ function(bnln_build_glue_cheaply)
         UNITY_GROUP parsers)
     set_target_properties(llama-common PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
     bnln_optimize_only(mtmd "mtmd-(helper|image)" -O2 ${standard})
-    bnln_optimize_only(server-context "server-(common|task)" -O1 ${standard})
+    bnln_optimize_only(server-context "server-(common|context|slot-sched|task)" -O1 ${standard})
     foreach(target cpp-httplib llama-server-impl)
         if(TARGET ${target})
             target_compile_options(${target} PRIVATE -O0)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from agents import machine
-from agents.llama import recipe, toolchains
+from agents.llama import build, recipe, toolchains
 from provision import doctor, init, layout, sandbox
 from provision.inventory import resolve, starter_models
 from provision.plan import builder, preflight
@@ -78,6 +78,13 @@ def test_a_change_to_the_builds_own_files_renames_it(tmp_path):
         (file := tmp_path / "llama" / name).write_text(file.read_text() + "\n")
         names.append(release())
     assert (names[0], len(set(names))) == (recipe.RELEASE, 3)
+
+
+def test_the_server_makes_no_call_for_each_byte_of_a_kv_cache(llama):
+    """The allocator's `construct` is a symbol of its own only where it was not inlined."""
+    code = b"".join(file.read_bytes() for file in build.server_program(llama).parent.glob("*.so"))
+    assert b"24common_no_init_allocator" in code
+    assert b"24common_no_init_allocatorIhE9construct" not in code
 
 
 @pytest.mark.parametrize(
