@@ -1,10 +1,10 @@
 """A conversation's pauses: with listening, without it, and as people do it by hand."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, islice, pairwise, repeat
 from statistics import median
 from typing import Any
 
@@ -16,7 +16,7 @@ from agents.llama import native
 from agents.models import header
 from agents.protocol import conversations
 from agents.protocol.client import Client
-from agents.protocol.conversations import Conversation, NewConversation, Turn
+from agents.protocol.conversations import Conversation, NewConversation, Transcript
 from agents.protocol.errors import BnlnError
 from agents.protocol.events import Text
 from agents.protocol.requests import Message, openai_message
@@ -94,36 +94,32 @@ def _load(spec: ModelSpec) -> Any:
     )
 
 
-def _without(token: int, _: object, logits: Any) -> Any:
-    logits[token] = float("-inf")
+def _recite(script: Iterator[int], _: object, logits: Any) -> Any:
+    logits[next(script)] = logits.max() + 100
     return logits
 
 
-def _by_hand(conversation: Conversation, specs: list[ModelSpec], tokens: int) -> list[Span]:
-    """The usual script: load both models, send the last few turns, print each when it is whole."""
+def _by_hand(transcript: Transcript, specs: list[ModelSpec], tokens: int) -> list[Span]:
+    """The usual script: load both models, send the last few turns, print each when it is whole.
+
+    It recites the cluster's turns. Left to itself a small model may repeat a turn word for word,
+    and then the window holds nothing new to read.
+    """
+    conversation, turns = transcript.conversation, transcript.turns
     renderers, began = list(map(_template, specs)), time.perf_counter()
     seats = list(zip(map(_load, specs), renderers, conversation.speakers, strict=True))
-    turns: list[Turn] = []
     spans = []
-    for index in range(conversation.goal):
+    for index, turn in enumerate(turns):
         model, template, speaker = seats[index % len(seats)]
-        messages = prompts.view(conversation, speaker, turns[-WINDOW_TURNS:])
+        messages = prompts.view(conversation, speaker, turns[:index][-WINDOW_TURNS:])
         text = template.render({"messages": list(map(openai_message, messages))})
         prompt = model.tokenize(text.encode(), special=True)
         if len(prompt) + tokens > model.n_ctx():
             raise BnlnError(f"Six turns overfill {speaker.model}'s context. Lower --max-tokens.")
         cached = model.longest_token_prefix(model.input_ids[: model.n_tokens], prompt[:-1])
-        said, times = [], []
-        # Past its end a model writes tokens that spell nothing, which leaves less to read.
-        endless = partial(_without, model.token_eos())
-        sampling = {"temp": 0.8, "top_p": 0.9, "repeat_penalty": 1.1}
-        for token in model.generate(prompt, logits_processor=[endless], **sampling):
-            said.append(token)
-            times.append(time.perf_counter() - began)
-            if len(said) == tokens:
-                break
-        words = model.detokenize(said).decode(errors="replace")
-        turns.append(Turn(index=index, speaker=speaker.name, model=speaker.model, text=words))
+        script = chain(model.tokenize(turn.text.encode(), add_bos=False), repeat(model.token_eos()))
+        reply = model.generate(prompt, logits_processor=[partial(_recite, script)])
+        times = [time.perf_counter() - began for _ in islice(reply, tokens)]
         spans.append(Span(times[0], times[-1], times[-1], len(prompt) - cached, tokens))
     return spans
 
@@ -137,7 +133,7 @@ def measure(cluster: Cluster, models: list[str], turns: int, tokens: int) -> dic
         conversation, runs[name] = _through_cluster(cluster.client, way)
     specs = [spec_of(cluster, s.model) for s in conversation.speakers] if cluster.folder else []
     if specs and not any(spec.engine == "vllm" or spec.split for spec in specs):
-        runs["by_hand"] = _by_hand(conversation, specs, tokens)
+        runs["by_hand"] = _by_hand(cluster.client.transcript(conversation.id), specs, tokens)
     (_, ours), *others = ((name, median(_gaps(spans))) for name, spans in runs.items())
     seats = {r.model: r for r in cluster.client.status(memory=False).replicas}
     return {
