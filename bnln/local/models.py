@@ -128,7 +128,7 @@ def prepare(
         store = _store_for(plan, settings, progress)
     for warning in filter(None, (entry.unused_card for entry in plan)):
         note(f"warning: {warning}")
-    specs = []
+    specs, splits = [], on_free_ports(inventory)
     for spec in (entry.spec for entry in plan if entry.share is None):
         if spec.server:
             runtime = Path()
@@ -142,9 +142,9 @@ def prepare(
         spec = spec.cached_in(settings.prompt_cache)
         if draft := _drafts(inventory).get(spec.name):
             spec = spec.model_copy(update={"draft": store.get(draft).path})
-        if (listed := inventory.models[spec.name]).split:
-            threads = spec.threads or max(1, machine.cores() // len(listed.hosts))
-            spec = spec.model_copy(update={"split": _on_free_ports(listed), "threads": threads})
+        if split := splits.get(spec.name):
+            threads = spec.threads or max(1, machine.cores() // len(split.parts))
+            spec = spec.model_copy(update={"split": split, "threads": threads})
         old = now.specs.get(spec.name)
         specs.append(old if old and _essence(old) == _essence(spec) else spec)
     return specs
@@ -182,11 +182,16 @@ def parts(spec: ModelSpec, folder: Path) -> dict[str, PartSpec]:
     }
 
 
-def _on_free_ports(model: Model) -> Split:
-    while True:
-        split = splitting.split_at(model, random.randrange(10_000, 30_000))  # below ephemeral ones
-        with suppress(OSError), ExitStack() as held:
-            for part in split.parts:
-                for port in (part.port, part.control_port, part.exchange_port):
-                    held.enter_context(socket.create_server(("127.0.0.1", port)))
-            return split
+def on_free_ports(inventory: Inventory) -> dict[str, Split]:
+    """Each split's ports are held until all are chosen, so that no two share one."""
+    splits: dict[str, Split] = {}
+    with ExitStack() as held:
+        for name, model in inventory.models.items():
+            while model.split and name not in splits:
+                split = splitting.split_at(model, random.randrange(10_000, 30_000))  # not ephemeral
+                with suppress(OSError):
+                    for part in split.parts:
+                        for port in (part.port, part.control_port, part.exchange_port):
+                            held.enter_context(socket.create_server(("127.0.0.1", port)))
+                    splits[name] = split
+    return splits

@@ -1,5 +1,6 @@
 """A split model on loopback, and how it is divided. The lab splits one over real hosts."""
 
+import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -11,6 +12,8 @@ import pytest
 from agents.host.weight_cache import WeightCache
 from agents.llama import build
 from agents.models.shares import Capacity, Division
+from bnln.local.models import on_free_ports
+from provision.inventory.reader import load
 from tests.provision import example
 from tests.support import COUNT, COUNTED, User, alive, eventually, named
 
@@ -32,6 +35,16 @@ def owner(tmp_path_factory, model_file):
     }
     with user.serving("--inventory", user.inventory(models)) as user.server:
         yield user
+
+
+def test_two_splits_that_draw_the_same_ports_do_not_share_them(tmp_path, monkeypatch):
+    draws = itertools.count(20_000)
+    monkeypatch.setattr("random.randrange", lambda *_: next(draws))
+    keys = {"hosts": ["here", "second", "third"], "split": "layers"}
+    inventory = load(User(tmp_path).inventory({"one": keys, "other": keys}))
+    parts = [part for split in on_free_ports(inventory).values() for part in split.parts]
+    ports = {port for p in parts for port in (p.port, p.control_port, p.exchange_port)}
+    assert len(ports) == 18
 
 
 def greedy(owner, model, **options):

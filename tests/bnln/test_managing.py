@@ -60,7 +60,7 @@ def test_a_model_loads_when_it_is_asked_for_and_not_when_it_is_listed(owner, cli
     assert replica(owner, "lazy")["state"] == "idle"
     assert owner.run("chat", "lazy", "Hello").stdout.strip() == "".join(ANSWER)
     process = psutil.Process(replica(owner, "lazy")["pid"])
-    assert "not loaded" in owner.run("unload", "lazy").stderr
+    assert "lazy is unloaded" in owner.run("unload", "lazy").stderr
     assert (replica(owner, "lazy")["state"], alive([process])) == ("idle", [])
     owner.run("load", "lazy")
     after = replica(owner, "lazy")

@@ -97,8 +97,13 @@ def test_a_full_context_drops_old_turns_and_says_so(page):
     say(page, "three " * 2000)
     expect(replies(page, "failed").locator(".note")).to_contain_text("Shorten the prompt")
     expect(replies(page, "failed").locator(".note")).to_be_in_viewport()
-    say(page, "Tell me a long story.")
-    expect(replies(page).nth(2)).to_contain_text("The reply is cut off")
+    say(page, "Hello")
+    expect(replies(page)).to_have_count(3)
+
+
+def test_a_reply_that_reaches_its_limit_says_so(page):
+    chat(page, "big", "Tell me a long story.")
+    expect(replies(page)).to_contain_text("The reply is cut off")
 
 
 def test_an_image_is_kept_with_its_message(page, tmp_path):
