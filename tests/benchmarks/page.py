@@ -3,8 +3,6 @@
 import time
 from datetime import UTC, datetime
 
-from playwright.sync_api import expect
-
 from agents.gateway.conversation.store import Transcripts
 from agents.gateway.database import Database
 from agents.protocol.conversations import Conversation, Speaker, Turn
@@ -26,10 +24,15 @@ def fill(path):
     return fields["id"]
 
 
+def wait_for(page, words):
+    """Playwright's own search by text takes seconds on a page this long."""
+    page.wait_for_function("(words) => document.body.innerText.includes(words)", arg=words)
+
+
 def opened(context, url, words):
     page, began = context.new_page(), time.perf_counter()
     page.goto(url)
-    page.wait_for_function("(words) => document.body.innerText.includes(words)", arg=words)
+    wait_for(page, words)
     return page, round(time.perf_counter() - began, 2)
 
 
@@ -56,5 +59,5 @@ with fresh_user() as user:
         began = time.perf_counter()
         page.keyboard.press("Enter")
         for tab, _ in tabs:
-            expect(tab.get_by_text("And whales?", exact=True)).to_be_visible()
+            wait_for(tab, "And whales?")
         show("a remark shows in all of them after, s", round(time.perf_counter() - began, 2))
