@@ -115,6 +115,8 @@ def histories(count):
 
 @histories(int(os.environ.get("BNLN_TEST_HISTORIES", 60)))
 @given(st.lists(st.tuples(pauses, asks | faults), max_size=12))
+@example([(0, ("freeze", 1)), (0.1, ("ask", "both", 1)), (5, ("freeze", 2))])
+@example([(0, ("freeze", 2)), (0.1, ("ask", "both", 1)), (5, ("freeze", 1))])
 def test_nothing_is_lost_doubled_or_left_hanging(config, steps):
     play(config, steps)
 

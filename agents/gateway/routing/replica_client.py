@@ -224,9 +224,9 @@ class ReplicaClient:
             actor.cancel.remote(caller, number)
 
         try:
-            event = await asyncio.shield(starting) or Accepted(
-                self.name, self.placement.host, ahead
-            )
+            while not (await asyncio.wait([starting], timeout=KEEP_ALIVE_SECONDS))[0]:
+                yield Waiting(f"{self.name} is slow to answer.")
+            event = starting.result() or Accepted(self.name, self.placement.host, ahead)
             while not isinstance(event, Done):
                 if isinstance(event, Failed):
                     raise from_code(event.code, event.message)
