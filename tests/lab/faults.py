@@ -141,6 +141,7 @@ FAULTS = {
     "unplug the pi": unplug,
     "fill the disks": fill_disks,
 }
+NO_FAULT = "no fault"  # what the check for a recovery takes by itself
 # With the gateway itself out of reach, only a client's own timeout can end its request.
 SILENCING = ("freeze the gateway", "reboot the head", "suspend the head")
 
@@ -201,7 +202,7 @@ def run(world, names, dice):
         for number, name in enumerate(names, 1):
             time.sleep(dice.uniform(0, 2))
             mark = len(outside.seen)
-            gone = FAULTS[name](world, dice)
+            gone = None if name == NO_FAULT else FAULTS[name](world, dice)
             began = time.time()
             print(number, name, end=": ", flush=True)
             eventually(gone or (lambda: True), HEAL_SECONDS)
@@ -233,7 +234,8 @@ if __name__ == "__main__":
     with lab(local_store(load_settings(), server=True).build()) as world:
         world.provision(INVENTORY)
         try:
-            recoveries, outcomes = run(world, schedule(int(sys.argv[1]), dice), dice)
+            names = [NO_FAULT] * 3 + schedule(int(sys.argv[1]), dice)
+            recoveries, outcomes = run(world, names, dice)
         except AssertionError:
             for host in (world.desktop, world.pi):
                 print(host.run("journalctl --lines=60 --unit='bnln*'").stdout)
