@@ -51,6 +51,8 @@ def _toml(value):
 class User:
     """Somebody with a home of their own, and the models and the build of whoever runs the tests."""
 
+    timeout = 900  # for one command; it guards against a hang
+
     def __init__(self, home, **variables):
         real = load_settings()
         self.home = home
@@ -73,7 +75,7 @@ class User:
             input=input,
             capture_output=True,
             text=True,
-            timeout=900,
+            timeout=self.timeout,
         )
         assert ran.returncode == status, ran.stdout + ran.stderr
         assert "Traceback" not in ran.stderr

@@ -12,7 +12,9 @@ from tests.support import LARGER, User
 @contextmanager
 def fresh_user():
     with tempfile.TemporaryDirectory() as home:
-        yield User(Path(home))
+        user = User(Path(home))
+        user.timeout = None  # the 1.7B on slow cores outlasts a test's limit
+        yield user
 
 
 def show(what, figures):
