@@ -15,11 +15,14 @@ from agents.protocol.specs import ModelSpec
 from agents.protocol.status import ReplicaHealth, Trial
 
 SECONDS = 2  # for each of the three kinds of work, by the model's present speed
-_CODE = "".join(
+CODE = "".join(
     f"def {name}(values):\n    found = [value.{name}() for value in values if value]\n"
     f'    print("{name} has changed", len(found), "of", len(values))\n    return found\n\n'
     for name in ("upper", "strip", "title")
 )
+# The reply is begun for the model: llama.cpp drafts n-grams only after 24 tokens that it has seen
+# before, and only where 48 more followed them.
+BEGUN = CODE[: CODE.index("(values)", CODE.index("strip"))]
 
 
 def variants(spec: ModelSpec, threads: int) -> Iterator[tuple[Trial, ModelSpec]]:
@@ -81,10 +84,10 @@ async def _measure(engine: Engine, trial: Trial, reading: int, writing: int) -> 
         )
 
     await ask("Hello", 2)
-    ids = (await engine.encode(_CODE * 40))[:reading]
+    ids = (await engine.encode(CODE * 40))[:reading]
     read = await ask("", 1, raw=ids, cache_prompt=False)
     trial.reading.append(read.prompt_tokens / read.read_seconds)
     prose = await ask("Write a long story about a lighthouse keeper.", writing)
     trial.prose.append(prose.tokens_per_second)
-    editing = await ask(f"{_CODE}Repeat this code exactly.", writing, sent=_CODE[:60])
+    editing = await ask(f"{CODE}Repeat this code exactly.", writing, sent=BEGUN)
     trial.editing.append(editing.tokens_per_second)

@@ -1,8 +1,10 @@
 """`tune`, speculation and `bench cache`, against one `serve --local`."""
 
+import httpx
 import psutil
 import pytest
 
+from agents.engines.tuning import BEGUN, CODE
 from agents.protocol.status import Trial
 from bnln import tune
 from bnln.options import Target
@@ -71,6 +73,15 @@ def test_bench_cache(owner):
     figures = owner.json("bench", "cache", "--tokens", 200, "--rounds", 1)
     cases = ["cold", "after_side_request", "after_restart"]
     assert list(figures["bnln"]) == list(figures["llama_server"]) == cases
+
+
+def test_the_editing_trial_is_long_enough_for_n_grams(owner):
+    def tokens(prompt):
+        body = {"model": "m", "prompt": prompt, "max_tokens": 1}
+        answer = httpx.post(f"{owner.server.url}/v1/completions", json=body, timeout=120)
+        return answer.json()["usage"]["prompt_tokens"]
+
+    assert 24 <= tokens(BEGUN) <= tokens(CODE) - 48
 
 
 def test_tune_measures_each_setting_and_applies_a_change(owner, monkeypatch):
