@@ -89,5 +89,6 @@ async def _measure(engine: Engine, trial: Trial, reading: int, writing: int) -> 
     trial.reading.append(read.prompt_tokens / read.read_seconds)
     prose = await ask("Write a long story about a lighthouse keeper.", writing)
     trial.prose.append(prose.tokens_per_second)
-    editing = await ask(f"{CODE}Repeat this code exactly.", writing, sent=BEGUN)
+    limit = len(await engine.encode(BEGUN)) + writing  # what was sent counts towards it
+    editing = await ask(f"{CODE}Repeat this code exactly.", limit, sent=BEGUN)
     trial.editing.append(editing.tokens_per_second)
