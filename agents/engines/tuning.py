@@ -67,7 +67,7 @@ async def run(spec: ModelSpec, socket: Path, before: ReplicaHealth, rounds: int)
             try:
                 if not trial.skipped:
                     await engine.load()
-                    await _measure(engine, trial, reading, writing)
+                    await measure(engine, trial, reading, writing)
             except BnlnError as error:
                 trials[index] = trial.model_copy(update={"skipped": str(error)})
             finally:
@@ -75,7 +75,7 @@ async def run(spec: ModelSpec, socket: Path, before: ReplicaHealth, rounds: int)
     return trials
 
 
-async def _measure(engine: Engine, trial: Trial, reading: int, writing: int) -> None:
+async def measure(engine: Engine, trial: Trial, reading: int, writing: int) -> None:
     async def ask(text: str, tokens: int, **fields: object) -> Done:
         request = ChatRequest(messages=[Message(role="user", content=text)], temperature=0)
         fields |= {"max_tokens": tokens, "ignore_eos": True, "reasoning_effort": "none"}

@@ -1,13 +1,13 @@
 """`tune`, speculation and `bench cache`, against one `serve --local`."""
 
-import httpx
 import psutil
 import pytest
 
-from agents.engines.tuning import BEGUN, CODE
+from agents.engines import tuning
 from agents.protocol.status import Trial
 from bnln import tune
 from bnln.options import Target
+from tests.harness import Harness
 from tests.support import SMOL, User, eventually
 
 pytestmark = pytest.mark.slow
@@ -75,13 +75,13 @@ def test_bench_cache(owner):
     assert list(figures["bnln"]) == list(figures["llama_server"]) == cases
 
 
-def test_the_editing_trial_is_long_enough_for_n_grams(owner):
-    def tokens(prompt):
-        body = {"model": "m", "prompt": prompt, "max_tokens": 1}
-        answer = httpx.post(f"{owner.server.url}/v1/completions", json=body, timeout=120)
-        return answer.json()["usage"]["prompt_tokens"]
-
-    assert 24 <= tokens(BEGUN) <= tokens(CODE) - 48
+def test_a_slow_hosts_editing_trial_writes_enough_for_n_grams(model_file, llama):
+    measured = Trial()
+    with Harness("llama-server", model_file, llama, draft="ngram", threads=1) as harness:
+        harness.run(tuning.measure(harness.engine, measured, reading=64, writing=16))
+        begun, code = (harness.run(harness.engine.encode(t)) for t in (tuning.BEGUN, tuning.CODE))
+    assert 24 <= len(begun) <= len(code) - 48
+    assert measured.editing[0] > 0  # which takes two tokens
 
 
 def test_tune_measures_each_setting_and_applies_a_change(owner, monkeypatch):
