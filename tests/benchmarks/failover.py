@@ -42,7 +42,7 @@ def pause(url, blow, after):
 
 
 with fresh_user() as user:
-    inventory = user.inventory({"smol": {"replicas": 2, "context": 256}})
+    inventory = user.inventory({"smol": {"replicas": 2, "context": 256, "prompt_cache": False}})
     with user.serving("--inventory", inventory) as server:
         pauses = {after: pause(server.url, signal.SIGKILL, after) for after in range(0, 111, 15)}
         show("pause after kill -9, s, by the tokens sent", pauses)
